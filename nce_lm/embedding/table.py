@@ -11,8 +11,8 @@ from nce_lm.base.arrays import Floats
 from nce_lm.base.properties import cached_property
 from nce_lm.embedding.encoders import SubwordEncoder
 from nce_lm.io.packed import PackedTexts
-from nce_lm.storage.quantisation import FLOAT_BITS, dequantise, quantise
-from nce_lm.storage.tensors import Arrays
+from nce_lm.storage.quantisation import FLOAT_BITS, dequantise, is_valid_tier, quantise
+from nce_lm.storage.tensors import Arrays, decompress_text
 
 _STORED_BITS = 8  # A text's cosine with what float32 would give is then over 0.9999.
 _ROWS_AT_ONCE = 1 << 12  # This keeps the temporary arrays small.
@@ -45,6 +45,8 @@ class TextEmbeddings:
         codes = self.table["codes"]
         if codes.ndim != 2 or len(codes) < len(self.encoder.tokens) or not codes.size:
             raise ValueError("its table does not have a row for each token")
+        if not is_valid_tier(self.table, self.dim, self._bits):
+            raise ValueError("the arrays of its table do not fit each other")
         _ = self._core_table
 
     @classmethod
@@ -59,7 +61,7 @@ class TextEmbeddings:
     def from_arrays(cls, arrays: Arrays) -> Self:
         """Return the embeddings that `as_arrays` has stored."""
         table = dict(arrays)
-        definition = zlib.decompress(table.pop("tokenizer").data).decode()
+        definition = decompress_text(table.pop("tokenizer").data, "tokenizer").decode()
         return cls(SubwordEncoder(definition), table)
 
     def as_arrays(self) -> Arrays:

@@ -5,7 +5,6 @@ tensors of any other file go under that file's name and a slash, as in `best.saf
 """
 
 import json
-import zlib
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -17,7 +16,14 @@ from nce_lm.io.documents import CleanText
 from nce_lm.storage.layout import BEST, MANIFEST
 from nce_lm.storage.quantisation import check_tables, dequantise_weights
 from nce_lm.storage.stored_model import PARSING_ERRORS, StoredModel
-from nce_lm.storage.tensors import Arrays, Tensors, arrays_under, read_tensors, read_unchecked_bytes
+from nce_lm.storage.tensors import (
+    Arrays,
+    Tensors,
+    arrays_under,
+    decompress_text,
+    read_tensors,
+    read_unchecked_bytes,
+)
 
 # The "kind" in the header of an exported file, which tells it from other safetensors files.
 FILE_KIND = "nce-lm model"
@@ -25,7 +31,6 @@ FILE_KIND = "nce-lm model"
 # How the header begins. A value in its metadata is JSON inside a JSON string, hence the \".
 _SIGNATURE = b'"kind":"\\"' + FILE_KIND.encode()
 _SIGNATURE_WITHIN_BYTES = 100
-_MAX_TEXT_BYTES = 1 << 30  # A forged file must not be able to fill the memory.
 
 
 class ExportedFile(StoredModel):
@@ -50,7 +55,7 @@ class ExportedFile(StoredModel):
         return any(key.partition("/")[0] == name for key in self._arrays)
 
     def read_bytes(self, name: str) -> bytes:
-        return _decompress(self._arrays[name].data, name)
+        return decompress_text(self._arrays[name].data, name)
 
     def read_text(self, name: str) -> str:
         with self.reading(name):
@@ -103,7 +108,7 @@ def is_export_of(kind: Kind, path: Path) -> bool:
     if not is_exported(path):
         return False
     try:
-        manifest = json.loads(_decompress(read_unchecked_bytes(path, MANIFEST), MANIFEST))
+        manifest = json.loads(decompress_text(read_unchecked_bytes(path, MANIFEST), MANIFEST))
         stored_kind = manifest["kind"]
     except (NceLmError, OSError, *PARSING_ERRORS):  # It is damaged, or from a later release.
         return False
@@ -111,12 +116,3 @@ def is_export_of(kind: Kind, path: Path) -> bool:
     if kind.name in language_models:
         return stored_kind in language_models
     return bool(stored_kind == kind.name)
-
-
-def _decompress(compressed: bytes | memoryview, name: str) -> bytes:
-    decompressor = zlib.decompressobj()
-    with suppress(zlib.error):
-        data = decompressor.decompress(compressed, _MAX_TEXT_BYTES)
-        if decompressor.eof:
-            return data
-    raise ValueError(f"its {name} cannot be unpacked")

@@ -74,14 +74,19 @@ def check_tables(stored: Arrays, vocabulary_size: int, dim: int) -> None:
     for table in filter(is_word_table, _weight_names(stored)):
         num_rows = 0
         for tier, bits in table_tiers(stored, table):
-            codes = tier["codes"]
-            shapes = {name: array.shape for name, array in tier.items()}
-            expected_dtype = np.float32 if bits == FLOAT_BITS else np.uint8
-            if codes.dtype != expected_dtype or shapes != _tier_shapes(len(codes), dim, bits):
+            if not is_valid_tier(tier, dim, bits):
                 raise ValueError(MISMATCH)
-            num_rows += len(codes)
+            num_rows += len(tier["codes"])
         if num_rows != vocabulary_size:
             raise ValueError(MISMATCH)
+
+
+def is_valid_tier(tier: Arrays, dim: int, bits: int) -> bool:
+    """Return whether the arrays fit each other, as a tier of that width and precision."""
+    codes = tier["codes"]
+    shapes = {name: array.shape for name, array in tier.items()}
+    expected_dtype = np.float32 if bits == FLOAT_BITS else np.uint8
+    return codes.dtype == expected_dtype and shapes == _tier_shapes(len(codes), dim, bits)
 
 
 def bytes_per_row(dim: int, bits: int) -> int:

@@ -84,7 +84,7 @@ class RunFolder(StoredModel):
         return (self.location / name).read_bytes()
 
     def read_text(self, name: str) -> str:
-        with self.using_checked(name) as path:
+        with self.using_checked(name) as path, self.reading(name):
             return path.read_bytes().decode()
 
     def checked_path(self, name: str) -> Path:

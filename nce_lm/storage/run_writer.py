@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -132,10 +132,15 @@ class RunWriter:
             metrics_checksum = checksum_file(folder / METRICS) if self.run.has(METRICS) else ""
             report = seal_report(report, self.run.run_id, metrics_checksum)
             write_json(folder / REPORT, report, self._permissions_from)
-            for path in self.run.matching(STATE):  # A finished run is never resumed.
-                path.unlink()
+        self.remove_training_states()
         self.move_into_place_if_finished()
         return report
+
+    def remove_training_states(self) -> None:
+        """Remove what only an unfinished run needs. If that fails, the files only waste space."""
+        for path in self.run.matching(STATE):
+            with suppress(OSError):
+                path.unlink()
 
     def move_into_place_if_finished(self) -> None:
         """If the run has finished in `NEXT`, put its files in the place of the earlier run's.

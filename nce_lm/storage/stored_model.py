@@ -133,7 +133,9 @@ class StoredModel(ABC):
     def config(self) -> Config:
         """The model's settings. Users may edit config.yaml, but not what scores depend on."""
         config = with_settings(self.kind.defaults, self._metadata.settings)
-        for key, value in self.manifest.get("fixed", {}).items():
+        with self.reading(MANIFEST):
+            fixed = self.manifest.get("fixed", {}).items()
+        for key, value in fixed:
             if get_setting(config, key) != value:
                 raise NceLmError(
                     f"{self.path / CONFIG} has been changed: put {key} back to {json.dumps(value)}."

@@ -9,6 +9,8 @@ tensor in memory, and would map a file that may change.
 
 import json
 import os
+import zlib
+from contextlib import suppress
 from mmap import ACCESS_COPY, mmap
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -28,6 +30,7 @@ MISMATCH = "it does not match config.yaml and vocabulary.tsv"
 _CACHE_LINE_BYTES = 64
 _LENGTH_BYTES = 8  # A file starts with the length of its header.
 _MAX_HEADER_BYTES = 100_000_000  # as in the safetensors library
+_MAX_TEXT_BYTES = 1 << 30  # A forged file must not be able to fill the memory.
 _METADATA = "__metadata__"
 _WRONG_LENGTH = "it is cut short, or has changed since it was saved"
 
@@ -74,6 +77,16 @@ def arrays_under(prefix: str, arrays: Arrays) -> Arrays:
     return {
         name.removeprefix(start): array for name, array in arrays.items() if name.startswith(start)
     }
+
+
+def decompress_text(compressed: bytes | memoryview, name: str) -> bytes:
+    """Return the text file that a tensor holds, compressed by zlib. Damage raises ValueError."""
+    decompressor = zlib.decompressobj()
+    with suppress(zlib.error):
+        data = decompressor.decompress(compressed, _MAX_TEXT_BYTES)
+        if decompressor.eof:
+            return data
+    raise ValueError(f"its {name} cannot be unpacked")
 
 
 def read_facts(path: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from nce_lm.base.arrays import Array
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
 from nce_lm.config.kinds import CLASSIFIER, MIXTURE, TEXT_EMBEDDINGS, WORD_VECTORS
@@ -207,15 +208,30 @@ def _read_trained_vectors(run: StoredModel) -> tuple[Arrays, SubwordModel | None
         finished = run.tensors(VECTORS).arrays
     else:
         finished = finish_vectors(weights, run.vocabulary, settings)
+    with run.reading(VECTORS if has_finished_vectors else BEST):
+        (dim,) = finished[CENTRE].shape
+        shape = (len(real_word_ids(run.vocabulary)), dim)
+        _check_floats(finished[MATRIX], shape)
+        if TEXT_MATRIX in finished:
+            _check_floats(finished[TEXT_MATRIX], shape)
     if not has_subwords:
         return finished, None
+
+    ngrams = stored_ngrams(weights, settings)
+    _check_floats(weights[NGRAM_TABLE], (*ngrams.keys.shape, dim))
     subwords = SubwordModel(
-        ngrams=stored_ngrams(weights, settings),
+        ngrams=ngrams,
         table=weights[NGRAM_TABLE],
         centre=finished[CENTRE],
         scale=float(weights.get(SCALE, 1)),
     )
     return finished, subwords
+
+
+def _check_floats(array: Array, shape: tuple[int, ...]) -> None:
+    """Raise ValueError unless the array has floats in that shape."""
+    if array.shape != shape or array.dtype.kind != "f":
+        raise ValueError(MISMATCH)
 
 
 def _read_weights(stored: StoredModel) -> Arrays:

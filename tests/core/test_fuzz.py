@@ -28,7 +28,9 @@ def fuzz(kind, *files, cases=CASES):
     assert {0, 1} <= set(statuses) <= {0, 1, 2}, result.stderr
 
 
-def test_damaged_models(sample_run):
+def test_damaged_models(sample_run, monkeypatch):
+    # The sample is too small to get an index of its n-grams otherwise.
+    monkeypatch.setattr("nce_lm.lm.export.ncelm.packer.MIN_INDEXED_NGRAMS", 0)
     run_cli("export", "-m", sample_run(), "--out", "whole.ncelm").succeeded()
     other = sample_run("--arch", "log-bilinear")
     run_cli("export", "-m", other, "--max-size", "25kB", "--out", "pruned.ncelm").succeeded()

@@ -18,7 +18,9 @@ from scipy.stats import spearmanr
 
 import nce_lm
 from nce_lm.classifier.training.lbfgs import minimise
+from nce_lm.embedding.table import TextEmbeddings
 from nce_lm.pipelines import embedding
+from nce_lm.vectors.loading import open_embedder
 
 TEXTS = [*topic_lines(30, seed=2), "Rivera, stoneb! (cloudc)", "plantd  musice\tmusicf"]
 
@@ -226,6 +228,39 @@ def test_an_export_replaces_only_an_earlier_one(taught_run):
     run_cli(*export, "--out", "model").succeeded()
     Path("model/config.json").write_text("mine")
     run_cli(*export, "--out", "model").refused(2, "--overwrite")
+
+
+@pytest.mark.parametrize("format", ["model2vec", "sentence-transformers", "projector"])
+def test_an_old_file_of_an_export_never_lies_beside_a_new_one(format, monkeypatch):
+    """A kill may come after any rename, and an old tokenizer would misread a new table."""
+
+    def read_folder():
+        return {(file.name, file.read_bytes()) for file in Path("model").glob("[!.]*")}
+
+    def replace_and_look(draft, path):
+        real_replace(draft, path)
+        states.append(read_folder())
+
+    export = "vectors", "export", "--format", format, "--out", "model"
+    run_cli(*export, "-m", STORED / "embeddings-v7").succeeded()
+    old = read_folder()
+    states = []
+    real_replace = Path.replace
+    monkeypatch.setattr(Path, "replace", replace_and_look)
+    run_cli(*export, "-m", STORED / "vectors-v5").succeeded()
+    new = read_folder()
+    assert states[-1] == new != old
+    assert all(state <= old or state <= new for state in states)
+
+
+@pytest.mark.parametrize("name", ["scales", "mean", "tokenizer"])
+def test_a_stored_table_with_a_damaged_array_is_refused(name):
+    """ValueError is what the loaders report as damage."""
+    embedder, _ = open_embedder(STORED / "embeddings-v7")
+    arrays = embedder.as_arrays()
+    arrays[name] = arrays[name][:-9] if name == "tokenizer" else arrays[name][None]
+    with pytest.raises(ValueError, match=r"cannot be unpacked|do not fit"):
+        TextEmbeddings.from_arrays(arrays)
 
 
 def test_a_folder_that_is_no_table_or_is_damaged_is_refused(teacher, taught_run):

@@ -289,6 +289,14 @@ def test_a_run_from_pairs_resumes(taught_run):
     assert (nce_lm.load_vectors("run").matrix == nce_lm.load_vectors("whole").matrix).all()
 
 
+def test_resuming_a_finished_run_removes_the_state_that_a_kill_left():
+    corpus = write_pairs(question_answer_pairs(50))
+    train(corpus, *PAIR_FIELDS).succeeded()
+    state = write("", "run/training-state-4.safetensors")
+    train(corpus, *PAIR_FIELDS, "--resume").succeeded()
+    assert not state.exists()
+
+
 @pytest.mark.parametrize("record", ['{"question": "a"}', '{"question": "a", "answer": null}'])
 def test_a_record_that_lacks_its_partner_is_refused_or_skipped(record):
     corpus = write(write_pairs(question_answer_pairs(50)).read_text() + f"\n{record}\n", "p.jsonl")

@@ -1,6 +1,7 @@
 """A stored model that has been damaged or changed is refused, and a failed write damages none."""
 
 import errno
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,6 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import SAMPLE, STORED, TINY, run_cli, write
+
+from nce_lm.base.checksums import checksum_file
+from nce_lm.storage.manifest import seal_manifest
+from nce_lm.storage.tensors import Tensors, read_tensors, write_tensors
 
 
 def flip_bit(path, offset):
@@ -35,6 +40,33 @@ def test_damage_anywhere_in_an_exported_file_is_noticed(trained):
         run_cli("score", "-m", copy, SAMPLE).refused(1)
     truncated = write(data[:-1], "copy")
     run_cli("score", "-m", truncated, SAMPLE).refused(1, "copy is damaged")
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("vectors.safetensors", "matrix"),
+        ("vectors.safetensors", "centre"),
+        ("best.safetensors", "ngrams.weight"),
+    ],
+)
+def test_word_vectors_of_the_wrong_shape_are_refused_despite_their_checksum(file, name):
+    run = shutil.copytree(STORED / "vectors-v5", Path("run"))
+    arrays, facts = read_tensors(run / file)
+    write_tensors(run / file, Tensors(arrays | {name: arrays[name][1:]}, facts))
+    run_cli("vectors", "embed", "-m", run, SAMPLE).refused(1, f"{file} is damaged")
+
+
+@pytest.mark.parametrize("name", ["vocabulary.tsv", "run.json"])
+def test_a_file_that_cannot_be_parsed_is_refused_despite_its_checksum(name):
+    run = shutil.copytree(STORED / "v7-cache", Path("run"))
+    manifest = json.loads((run / "run.json").read_text())
+    if name == "run.json":
+        manifest["fixed"] = True
+    else:
+        manifest["checksums"][name] = checksum_file(write(b"\xff", run / name))
+    write(json.dumps(seal_manifest(manifest)), run / "run.json")
+    run_cli("score", "-m", run, SAMPLE).refused(1, f"{name} is damaged")
 
 
 def test_verifying_finds_a_change_in_any_file(sample_run, vector_run):

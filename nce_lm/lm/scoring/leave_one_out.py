@@ -214,7 +214,7 @@ class _MixtureLeaveOneOut:
 def _min_count(model: LanguageModel) -> int:
     """Return the count that a word needed to be in the vocabulary, or 0 if that did not decide."""
     settings = model.config.vocabulary
-    was_given_its_words = settings.file or model.source.manifest["init_from"]
+    was_given_its_words = settings.file or model.source.manifest.get("init_from")
     if was_given_its_words or not model.tokenizer.has_word_tokens:
         return 0
     return settings.min_count

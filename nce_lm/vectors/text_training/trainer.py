@@ -74,8 +74,9 @@ def train_embeddings(job: Job) -> Report:
     threads = job.config.runtime.threads or allowed_cores()
     with ExitStack() as stack, tuned_for(threads), explaining_lack_of_memory(option("--dim")):
         start = _find_start(job, stack)
-        if start.resumed and start.resumed.report:
-            return start.resumed.report  # It has already finished.
+        if start.resumed and start.resumed.report:  # It has already finished.
+            RunWriter(start.resumed).remove_training_states()  # A kill may have left one.
+            return start.resumed.report
 
         make_task = _choose_task(start, stack)
         sample = _read_sample(job, start, threads)

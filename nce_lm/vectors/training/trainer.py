@@ -52,8 +52,9 @@ def train_vectors(job: Job) -> dict[str, Any]:
         if device.startswith("cuda"):  # A missing GPU is refused before any text is read.
             runtime = stack.enter_context(start_torch_for_job(job))
         prepared = stack.enter_context(prepare_job(job, runtime, open_origin))
-        if prepared.resumed and prepared.resumed.report:
-            return prepared.resumed.report  # It has already finished.
+        if prepared.resumed and prepared.resumed.report:  # It has already finished.
+            RunWriter(prepared.resumed).remove_training_states()  # A kill may have left one.
+            return prepared.resumed.report
 
         corpus = prepared.corpus
         _refuse_if_no_pairs(corpus, prepared.config)
