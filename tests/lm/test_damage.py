@@ -51,7 +51,7 @@ def test_damage_anywhere_in_an_exported_file_is_noticed(trained):
     ],
 )
 def test_word_vectors_of_the_wrong_shape_are_refused_despite_their_checksum(file, name):
-    run = shutil.copytree(STORED / "vectors-v5", Path("run"))
+    run = shutil.copytree(STORED / "vectors-v7", Path("run"))
     arrays, facts = read_tensors(run / file)
     write_tensors(run / file, Tensors(arrays | {name: arrays[name][1:]}, facts))
     run_cli("vectors", "embed", "-m", run, SAMPLE).refused(1, f"{file} is damaged")
