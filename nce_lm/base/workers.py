@@ -127,7 +127,9 @@ def _map_in_order(
                 return
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        # An endless map may be dropped only as Python exits, when its threads have been joined.
+        if not sys.is_finalizing():
+            pool.shutdown(cancel_futures=True)
 
 
 def _thread_pool(threads: int) -> ThreadPoolExecutor:

@@ -1,6 +1,7 @@
 // A pool of threads for short rounds of work, such as the two halves of a training step.
 #pragma once
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -26,6 +27,39 @@ struct FlushDenormals {
 #endif
 };
 
+// Tells the processor that this thread is spinning. It does not yield to the system, because a busy
+// program on the same core would then keep that core for milliseconds.
+inline void pause_briefly() {
+#ifdef __SSE__
+  __builtin_ia32_pause();
+#endif
+}
+
+// Returns the number of the core that this thread is running on, or NONE if the system cannot say.
+inline i64 current_core() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return NONE;
+#endif
+}
+
+// If this thread is running on that core, moves it to another of those that it is allowed.
+inline void move_off_core([[maybe_unused]] i64 core) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (core == NONE || core != current_core() ||
+      sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
+    return;
+  }
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) {
+    sched_setaffinity(0, sizeof allowed, &allowed);
+  }
+#endif
+}
+
 // A *round* has one task for each thread, and the caller is thread 0. Each thread first tries the
 // task of its own number, whose data its cache has from the last round. Then it takes any task that
 // nobody has started, so a core that is busy with another program causes little delay.
@@ -50,6 +84,7 @@ class ThreadTeam {
     }
     task = std::move(new_task);
     num_unfinished = size;
+    callers_core = current_core();
     ++current_round;
     wake_all();
     run_unclaimed_tasks(0, current_round);
@@ -66,8 +101,8 @@ class ThreadTeam {
 
  private:
   static constexpr i64 STOP = -1;  // As `current_round`, it tells the workers to end.
-  // Waking a sleeping thread takes a tenth of a training step. So a thread first spins for about as
-  // long as Python needs between two steps.
+  // Waking a sleeping thread takes a tenth of a training step. So a thread first spins, for about
+  // as long as the threads of a step may differ in their times.
   static constexpr std::chrono::microseconds SPIN_TIME{300};
 
   // The main loop of a worker thread.
@@ -79,6 +114,9 @@ class ThreadTeam {
       if (round == STOP) {
         return;
       }
+      // Beside a busy program, Linux puts a worker on the caller's core, where it adds nothing. A
+      // share of the busy core is worth more.
+      move_off_core(callers_core);
       run_unclaimed_tasks(thread_index, round);
     }
   }
@@ -108,7 +146,7 @@ class ThreadTeam {
   template <class Condition> void wait_until(Condition holds) {
     const auto spin_end = std::chrono::steady_clock::now() + SPIN_TIME;
     while (!holds() && std::chrono::steady_clock::now() < spin_end) {
-      std::this_thread::yield();
+      pause_briefly();
     }
     if (!holds()) {
       std::unique_lock lock(mutex);
@@ -126,6 +164,7 @@ class ThreadTeam {
   std::function<void(i64)> task;
   std::atomic<i64> current_round = 0;
   std::atomic<i64> num_unfinished = 0;
+  std::atomic<i64> callers_core = NONE;
   vector<std::atomic<i64>> claimed_in_round;  // for each task, the latest round that started it
   vector<std::exception_ptr> failures;
   std::mutex mutex;
