@@ -371,6 +371,7 @@ def test_a_product_quantised_table_has_its_centroids_in_its_rows(dim, part_width
     np.testing.assert_allclose(table.decompress(), (rows * norms[norm_codes, None]).ravel(), 1e-6)
 
 
+SAMPLED_OBJECTIVES = [name for name in CORE_OBJECTIVES if name != "negative"]
 # Beside the core's sampled objectives there are two that score every label. The core computes each
 # as a sampled one that is given no noise.
 FULL_OBJECTIVES = {"softmax": "sampled-softmax", "one-vs-all": "binary"}
@@ -427,7 +428,7 @@ def reference_loss(scores, labels, objective):
     return losses.sum()
 
 
-@pytest.mark.parametrize("objective", [*CORE_OBJECTIVES, *FULL_OBJECTIVES])
+@pytest.mark.parametrize("objective", [*SAMPLED_OBJECTIVES, *FULL_OBJECTIVES])
 def test_a_step_follows_the_gradient(objective):
     weights, bags = random_model()
     labels = [[0], [1], [4], [4], [2]]

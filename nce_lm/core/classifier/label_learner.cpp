@@ -269,6 +269,7 @@ class BatchLearner {
 double LabelModel::learn(In<i64> chosen, In<i32> noise, float learning_rate, u64 seed) const {
   const i64 num_labels = len(label_biases);
   const i64 num_rows = dictionary->num_rows;
+  require(objective != NEGATIVE, "a classifier cannot learn by negative sampling");
   require(dim > 0 && dim % CACHE_LINE_FLOATS == 0 && batch_size > 0);
   require(dictionary->alphabet != nullptr && len(label_offsets) == len(texts.offsets));
   require(len(feature_table) == num_rows * dim);
