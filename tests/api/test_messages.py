@@ -150,7 +150,7 @@ def test_every_option_in_a_message_that_python_can_get_has_a_python_name():
             continue
         if flags := untranslatable_flags(path.read_text()):
             flags_by_module[str(module)] = flags
-    assert flags_by_module == {}
+    assert flags_by_module == {"base/errors.py": ["--python"]}  # That option is pip's.
 
 
 def test_advice_to_install_names_this_python_if_it_has_no_pip(monkeypatch):

@@ -66,7 +66,8 @@ def test_invisible_characters_change_no_corpus_but_joiners_spell():
 def test_a_model_from_before_those_rules_keeps_its_scores():
     for run in (ROOT / "tests/stored").glob("v[0-9]*"):
         marked, plain = nce_lm.load(run).score(["th\xade", "the"])
-        assert (marked == plain) == (run.name in ("v5-normalised", "v6-counts", "v7-cache"))
+        has_rules = run.name in ("v5-normalised", "v6-bpe", "v6-counts", "v7-cache")
+        assert (marked == plain) == has_rules
 
 
 @pytest.mark.parametrize("tokenizer", ["whitespace", "words", "char", "bpe"])

@@ -85,7 +85,7 @@ def test_with_one_vocabulary_it_is_the_weighted_mean(sample_run):
 
     first = sample_run()
     second = sample_run("--arch=log-bilinear")
-    assert "divided" in mix(first, second, "--weights", "3,1").succeeded().err
+    assert "scaled to add up to 1" in mix(first, second, "--weights", "3,1").succeeded().err
     expected = 0.75 * token_probs(first) + 0.25 * token_probs(second)
     np.testing.assert_allclose(token_probs("mixed"), expected, rtol=1e-5)
 
