@@ -1,6 +1,6 @@
 """The runs from which docs/performance.md is written, for `scripts/benchmark --suite DATA_FOLDER`.
 
-`ENTRIES` takes about 35 minutes on two cores with AVX2. The figures that matter most come first, in
+`ENTRIES` takes about 30 minutes on two cores with AVX2. The figures that matter most come first, in
 case a run is cut short. `LONG_ENTRIES`, for --long, takes hours. Each entry runs in a process of
 its own, and its sections share the models that they train.
 
