@@ -115,6 +115,9 @@ def _map_in_order(
     """
     pending: deque[Future[Result]] = deque()
     submissions = (pool.submit(work, item) for item in items)
+    # An endless map may be dropped only as Python exits. By then its threads have been joined, and
+    # the globals of this module and of the pool's may be gone.
+    is_exiting = sys.is_finalizing
     try:
         while True:
             try:
@@ -127,8 +130,7 @@ def _map_in_order(
                 return
             yield pending.popleft().result()
     finally:
-        # An endless map may be dropped only as Python exits, when its threads have been joined.
-        if not sys.is_finalizing():
+        if not is_exiting():
             pool.shutdown(cancel_futures=True)
 
 

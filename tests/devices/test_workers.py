@@ -1,7 +1,8 @@
-"""Pools of worker processes."""
+"""Pools of worker processes and of threads."""
 
 import io
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -32,3 +33,15 @@ def test_workers_do_not_touch_their_parents_streams(monkeypatch):
 def test_a_killed_worker_gets_a_message():
     with pytest.raises(NceLmError, match="fewer --threads"):
         list(map_in_processes(os._exit, [1, 1], workers=2))
+
+
+def test_a_program_that_is_still_reading_ahead_ends_quietly():
+    program = """
+import itertools
+from nce_lm.base import workers
+
+workers.numbers = workers.read_ahead(itertools.count(), ahead=1)  # It lives as long as the module.
+print(next(workers.numbers), next(workers.numbers))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("0 1\n", "")
