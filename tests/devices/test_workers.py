@@ -37,10 +37,12 @@ def test_a_killed_worker_gets_a_message():
 
 def test_a_program_that_is_still_reading_ahead_ends_quietly():
     program = """
-import itertools
+import itertools, sys
 from nce_lm.base import workers
 
-workers.numbers = workers.read_ahead(itertools.count(), ahead=1)  # It lives as long as the module.
+# A module that `sys` keeps alive has its globals cleared one by one, and these numbers come last.
+sys.module = workers
+workers.numbers = workers.read_ahead(itertools.count(), ahead=1)
 print(next(workers.numbers), next(workers.numbers))
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
