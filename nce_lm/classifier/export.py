@@ -165,9 +165,19 @@ def _figures_from_training(
     with stored.reading(REPORT):
         before = stored.report["valid"]
         after = before if keep_rare else stored.report.get("valid_exported")
+        _require_numbers(before or {})
+        _require_numbers(after or {})
     if not after:
         return None, None
     return before, after
+
+
+def _require_numbers(figures: Figures) -> None:
+    """Raise ValueError unless each stored figure is a number, apart from the two lists."""
+    for key, value in dict(figures).items():
+        is_list = key in ("confusions", "unknown_labels")
+        if not is_list and not isinstance(value, int | float | None):
+            raise ValueError(f"its {key} is not a number")
 
 
 def _mean_score_change(

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -178,3 +180,11 @@ def test_a_stored_scorer_gives_the_scores_that_it_gave():
     expected = json.loads((STORED / "scorer-v7.json").read_text())
     scores = nce_lm.load_classifier(STORED / "scorer-v7.ncelm").scores(expected)
     np.testing.assert_allclose(scores, list(expected.values()), atol=1e-4)
+
+
+def test_a_report_whose_figure_is_no_number_is_called_damaged(scorer_run):
+    report_file = shutil.copytree(scorer_run, Path("copy")) / "report.json"
+    report = json.loads(report_file.read_text())
+    report["valid"]["spearman"] = [1]
+    report_file.write_text(json.dumps(report))
+    run_cli("export", "-m", "copy", "--out", "scorer.ncelm").refused(1, "report.json")
