@@ -115,8 +115,9 @@ def _map_in_order(
     """
     pending: deque[Future[Result]] = deque()
     submissions = (pool.submit(work, item) for item in items)
-    # An endless map may be dropped only as Python exits. By then its threads have been joined, and
-    # the globals of this module and of the pool's may be gone.
+    # If the items never end, this generator may stay open until Python exits. The pool's threads
+    # have then been joined, and shutting it down would fail, since modules have lost their globals.
+    # This module loses `sys` too, so the function is kept in a local variable.
     is_exiting = sys.is_finalizing
     try:
         while True:

@@ -89,9 +89,8 @@ class Contrast:
         log_sum, shares = self._log_sum_and_shares
         if is_excluded is not None:
             kept_share = torch.where(is_excluded, 0, shares).sum(-1)
-            tiny = torch.finfo(
-                kept_share.dtype
-            ).tiny  # keeps the gradient finite at a share of zero
+            # Adding this keeps the gradient finite at a share of zero.
+            tiny = torch.finfo(kept_share.dtype).tiny
             log_sum = log_sum + (kept_share + tiny).log()
             # If every column is excluded, `tiny` times a huge sum must not pass for noise.
             log_sum = log_sum.masked_fill(kept_share == 0, -torch.inf)
@@ -102,6 +101,8 @@ class Contrast:
         """ln Σ exp Δ(n_j), and each column's share of that sum. The loss and Ẑ both use them."""
         addends = self.noise_offsets - self.noise_corrections
         if self.column_weights is not None:
+            # A weight enters the logit as its logarithm. A column whose weight is zero is already
+            # at -∞, and is raised to a finite value because a softmax of only -∞ would be NaN.
             weights = self.column_weights
             addends = addends + weights.where(weights > 0, 1).log()
             addends = addends.clamp(min=_MIN_LOGIT)

@@ -130,7 +130,8 @@ class CoreLearner(LanguageLearner):
         seed = step_seed(self.config.train.seed, step_number)
         num_draws = noise_words_per_token(self.config)
         if self.config.noise.shared:
-            return core.draw_noise(self._sampler, seed, np.zeros(1, np.int32), num_draws)
+            any_previous_word = np.zeros(1, np.int32)  # Shared noise does not depend on it.
+            return core.draw_noise(self._sampler, seed, any_previous_word, num_draws)
         words = core.draw_noise(self._sampler, seed, inputs, num_draws)
         return words.reshape(*inputs.shape, num_draws)
 

@@ -110,6 +110,7 @@ class LanguageLearner(Learner):
         """This rank's batches. They start at the first step, once `position` has been restored."""
         train, ranks = self.config.train, self.runtime.ranks
         assert train.window and train.sequences
+        is_long_corpus = len(self.corpus.text.ids) > _MIN_READ_AHEAD_TOKENS
         batches = iterate_batches(
             self.corpus.text,
             self.corpus.vocabulary.end_id,
@@ -119,8 +120,7 @@ class LanguageLearner(Learner):
             seed=train.seed,
             rank_and_count=(ranks.rank, ranks.count),
             position=self.position,
-            reads_ahead=self.runtime.threads > 1
-            and len(self.corpus.text.ids) > _MIN_READ_AHEAD_TOKENS,
+            reads_ahead=self.runtime.threads > 1 and is_long_corpus,
         )
         return self.prepare_batches(batches)
 

@@ -80,7 +80,8 @@ _WINDOW = 32
 _BATCH_TOKENS_PER_THREAD = 256  # A batch has at least this many, if that leaves enough steps.
 _MIN_BATCH_TOKENS = 256
 _MAX_CPU_BATCH_TOKENS = 8192
-# With batch noise, a token's cost grows with the batch. At this size it nears that of other noise.
+# Batch noise has about as many words as the batch has tokens, so a larger batch makes each token
+# cost more. Up to this size, training is nearly as fast as with any other noise.
 _MAX_BATCH_NOISE_TOKENS = 1024
 _MAX_GPU_BATCH_TOKENS = 16384  # For each rank.
 

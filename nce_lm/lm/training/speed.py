@@ -40,14 +40,14 @@ _DISTINCT_NOISE_FRACTION = 0.55  # Of the noise words, once their repeats are me
 # Timing torch's steps. With NCE a step's time hardly depends on the vocabulary, so a small one
 # stands in for a large one, whose table would take seconds to fill.
 _MAX_TIMED_VOCABULARY = 50_000
-_TIMING_COST_IN_STEPS = 40
+_TIMING_COST_IN_STEPS = 40  # The whole timing, with its set-up, takes about as long as this many.
 
 # Training in the core. The constants mean the same as torch's.
 _CORE_EFFICIENCY = {"fp32": 1.1, "bf16": 1.6}
 _CORE_SECONDS_PER_TOKEN = 8e-7
 _CORE_SECONDS_PER_CONTEXT = 2e-7
 _CORE_SECONDS_PER_STEP = 4e-4
-_CORE_UNSHARED_NOISE_COST = 10
+_CORE_UNSHARED_NOISE_COST = 10  # In shared noise words, for each of a token's own.
 # Without dropout on its input, the network reads a recurring word once, and does this much work.
 _WORK_WITHOUT_REPEATS = 0.75
 

@@ -4,8 +4,6 @@
 kernels and moving memory may each take longer than the arithmetic does.
 """
 
-from functools import partial
-
 import numpy as np
 import torch
 
@@ -22,6 +20,7 @@ from nce_lm.nce.noise import CorpusStatistics
 
 # The host queues this many steps before it waits for a GPU, as it runs ahead in training too.
 _GPU_STEPS_PER_TIMING = 4
+_RATE_FACTOR = 0.0  # The weights need not learn, and so cannot diverge.
 
 
 def time_step(config: Config, vocabulary_size: int, runtime: TorchRuntime) -> float:
@@ -32,12 +31,12 @@ def time_step(config: Config, vocabulary_size: int, runtime: TorchRuntime) -> fl
     no_bigrams = (np.zeros(0, np.int64), np.zeros(0, np.int64))
     step = TorchStep(model, CorpusStatistics(unigram, no_bigrams), config, runtime)
     batch = _make_up_batch(config, unigram, runtime)
-    take_step = partial(make_step_function(step, config), batch, 0.0)
+    take_step = make_step_function(step, config)
     num_steps = 1 if runtime.is_cpu else _GPU_STEPS_PER_TIMING
 
     def take_steps() -> None:
         for _ in range(num_steps):
-            take_step()
+            take_step(batch, _RATE_FACTOR)
         runtime.synchronize()
 
     return best_time(take_steps) / num_steps
@@ -47,11 +46,10 @@ def _make_up_batch(config: Config, unigram: Doubles, runtime: TorchRuntime) -> B
     assert config.train.window and config.train.sequences
     shape = (config.train.window, config.train.sequences)
     words = np.random.default_rng(0).choice(len(unigram), shape, p=unigram)
-    tensors = [
-        torch.from_numpy(words),
-        torch.zeros(shape, dtype=torch.bool),
-        torch.from_numpy(words),
-    ]
+    inputs = targets = torch.from_numpy(words)
+    starts_history = torch.zeros(shape, dtype=torch.bool)
+    tensors = [inputs, starts_history, targets]
     if config.model.ngrams:
-        tensors.append(torch.zeros(*shape, sum(GateShape.of(config.model).feature_widths)))
+        num_gate_features = sum(GateShape.of(config.model).feature_widths)
+        tensors.append(torch.zeros(*shape, num_gate_features))
     return Batch(*map(runtime.pinned, tensors))
